@@ -202,6 +202,41 @@ def test_the_request_that_waits_behind_it_is_answered(router, name):
     pool.shutdown()
 
 
+@pytest.mark.parametrize("name", ["batch alone", "batch waiting", "batch async", "batch by length"])
+def test_a_request_that_comes_before_the_batcher_has_recovered(router, monkeypatch, name):
+    add(router, *VERSIONS[name]())
+    scheduler = router._table.inventory.serving["m", "1"].pipeline.batcher._scheduler
+    admit, recover = scheduler.admit, scheduler.recover
+    main, admitted, behind = threading.current_thread(), threading.Event(), []
+    pool = concurrent.futures.ThreadPoolExecutor(1)
+
+    def admit_and_tell(*arguments):
+        try:
+            return admit(*arguments)
+        finally:
+            if threading.current_thread() is not main:
+                admitted.set()
+
+    def recover_late(items):
+        if threading.current_thread() is main:
+            admitted.clear()
+            behind.append(pool.submit(router.infer, "m", ["behind"], timeout=PATIENCE))
+            assert admitted.wait(PATIENCE)
+        recover(items)
+
+    def check(where):
+        while behind:
+            assert behind.pop().result(PATIENCE).value == ["behind"], where
+        assert_free(router, where)
+
+    monkeypatch.setattr(scheduler, "admit", admit_and_tell)
+    monkeypatch.setattr(scheduler, "recover", recover_late)
+    at_every_point(
+        lambda: router.infer("m", [1]), check, wanted=lambda frame: "batching" in str(frame)
+    )
+    pool.shutdown()
+
+
 STREAMS = {
     "on the caller": (spell, ONE | {"postprocess": hook}),
     "on a thread": (spell, ONE | SLOW),
@@ -256,6 +291,43 @@ def test_a_request_from_a_task(router, name):
             wanted=in_the_request,
         )
         loop.run_until_complete(loop.shutdown_default_executor())
+
+
+@pytest.mark.parametrize("options", [(aecho, BATCHED), (echo, BATCHED | {"inline": True})])
+def test_a_batch_that_runs_on_the_interrupted_loop(router, options):
+    add(router, *options)
+    tasks = []
+
+    async def request(row):
+        with contextlib.suppress(KeyboardInterrupt, SoftLimit):  # It may fail with its batch.
+            assert (await router.ainfer("m", [row])).value == [row]
+
+    async def requests():
+        tasks[:] = [asyncio.create_task(request(row)) for row in range(3)]  # For two batches.
+        for _ in range(12):
+            await asyncio.sleep(0)
+
+    def in_the_batch(frame):
+        ours = frame.f_globals["__name__"].startswith("inferroute")
+        while frame is not None and frame.f_code.co_name not in ("_drive", "_run_inline"):
+            frame = frame.f_back
+        return ours and frame is not None
+
+    async def follow_up(where):
+        assert (await router.ainfer("m", [where], timeout=PATIENCE / 4)).value == [where]
+        assert not (await asyncio.wait(tasks, timeout=PATIENCE / 4))[1], where
+        await asyncio.gather(*tasks)
+        await asyncio.to_thread(assert_free, router, where)
+
+    with contextlib.closing(asyncio.new_event_loop()) as loop:
+        loop.set_exception_handler(lambda *_: None)
+        at_every_point(
+            lambda: loop.run_until_complete(requests()),
+            lambda where: loop.run_until_complete(follow_up(where)),
+            wanted=in_the_batch,
+        )
+        loop.run_until_complete(loop.shutdown_default_executor())
+    gc.collect()  # Here, where a coroutine that was never begun may warn.
 
 
 def test_the_request_that_starts_the_threads(other_thread):

@@ -256,5 +256,9 @@ class Batcher:
             return 0, None  # `make_items` will raise the error.
 
     def _run_inline(self) -> None:
-        if self._threads is not None and (slot := self._scheduler.claim_queue()) is not None:
-            self._threads.run_here(slot)
+        try:
+            if self._threads is not None and (slot := self._scheduler.claim_queue()) is not None:
+                self._threads.run_here(slot)
+        except BaseException:
+            self._scheduler.recover([])
+            raise

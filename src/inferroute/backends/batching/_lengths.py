@@ -19,6 +19,13 @@ class LengthQueue(BatchQueue):
     """
 
     def add(self, item: Item) -> None:
+        try:
+            self._place(item)
+        except BaseException:
+            self.rebuild()
+            raise
+
+    def _place(self, item: Item) -> None:
         lane = self.lanes.get(item.lane, ())
         newest = itertools.islice(reversed(lane), _SEARCHED)
         fitting = [batch for batch in newest if self._fits(batch, item)]

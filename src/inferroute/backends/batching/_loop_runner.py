@@ -118,9 +118,11 @@ class LoopRunner:
                 self.home = None
         if cut_off and borrowed:
             self._scheduler.reclaim(slot)
-        elif not slot.closed:
-            error = None if cut_off else task.exception()
-            self._scheduler.abort(slot, error or self._cancelled())
+        elif cut_off:
+            self._scheduler.abort(slot, self._cancelled())
+        elif (error := task.exception()) is not None:
+            self._scheduler.cut_short(slot, error)
+        self._handle.release(task)
 
     async def _drive(self, slot: Slot) -> None:
         task, turn = asyncio.current_task(), perf_counter()
@@ -163,7 +165,7 @@ class LoopRunner:
         output, goes_on = None, False
         failure: BaseException | None = None
         # The slot's lease ends if it is reclaimed, while this call goes on.
-        self._handle.hold(call)
+        self._handle.hold(task)
         try:
             try:
                 if not slot.closed:
@@ -179,7 +181,7 @@ class LoopRunner:
             running, slot.interrupt = False, None
             if cancelled:
                 task.uncancel()
-            self._handle.release(call)
+            self._handle.release(task)
             if not goes_on:
                 call.report(asyncio.CancelledError())
         if goes_on:

@@ -10,7 +10,10 @@ from inferroute.backends.batching._settings import Batching
 
 
 class BatchQueue:
-    """Items that can merge form a lane. Lanes of one priority are served round robin."""
+    """Items that can merge form a lane. Lanes of one priority are served round robin.
+
+    A change that is interrupted, as by Ctrl-C, leaves it whole, and loses no item that is awaited.
+    """
 
     def __init__(self, batching: Batching) -> None:
         self.lanes: OrderedDict[Hashable, deque[QueuedBatch]] = OrderedDict()
@@ -55,21 +58,28 @@ class BatchQueue:
             self._cost += item.cost
         batch.items.append(item)
 
-    def rebuild(self) -> None:
+    def rebuild(self, *put_back: QueuedBatch) -> None:
         """After an interrupted change: count afresh the items whose callers still wait."""
-        batches = [batch for lane in self.lanes.values() for batch in lane]
+        batches = [*put_back, *(batch for lane in self.lanes.values() for batch in lane)]
         self.lanes.clear()
         self.depth, self._rows, self._cost = 0, 0, 0.0
         for old in batches:
             items, old.items = old.items, []
             for item in items:
-                if not item.settled:
+                if not item.settled and item.batch is old:  # One that was moving is in two.
                     self.add(item)
                     assert item.batch is not None
                     item.batch.due = min(item.batch.due, old.due)
 
     def remove(self, items: list[Item]) -> None:
-        """Take out those of one request's parts that are still waiting."""
+        """Take out those of one request's parts that are still waiting. They must be settled."""
+        try:
+            self._remove(items)
+        except BaseException:
+            self.rebuild()
+            raise
+
+    def _remove(self, items: list[Item]) -> None:
         key, emptied = items[0].lane, []
         rows, cost, requests = 0, 0.0, 0
         for item in items:
@@ -104,13 +114,19 @@ class BatchQueue:
         if self.ranked:
             key = self._by_priority()
         lane = self.lanes[key]
-        batch = lane.popleft()
-        if lane:
-            self._top_up(batch, lane)
-            self.lanes.move_to_end(key)
+        batch = lane[0]
+        try:
+            lane.popleft()
+            if lane:
+                self._top_up(batch, lane)
+                self.lanes.move_to_end(key)
+            self._shrink(key, batch.rows, batch.cost, len(batch.items) - batch.uncounted)
+            load = self.load(batch.rows, batch.cost)
+        except BaseException:
+            self.rebuild(batch)
+            raise
         items, batch.items = batch.items, []
-        self._shrink(key, batch.rows, batch.cost, len(items) - batch.uncounted)
-        return items, self.load(batch.rows, batch.cost)
+        return items, load
 
     def _by_priority(self) -> Hashable:
         """The lane to serve. It need not be ready: work that is ready must not overtake it."""
@@ -146,8 +162,8 @@ class BatchQueue:
             item = lane[0].items[0]
             if batch.rows + item.rows > self._max_size or batch.cost + item.cost > self._max_cost:
                 return
-            lane[0].discard(item)
             batch.append(item)
+            lane[0].discard(item)
             if not lane[0].items:
                 lane.popleft()
 

@@ -9,7 +9,14 @@ from typing import Any
 from inferroute.backends._handle import VersionHandle
 from inferroute.backends._waiting import Waiter
 from inferroute.backends.batching._forecast import Forecast
-from inferroute.backends.batching._items import DisplacedError, Item, fail, loop_of, priority_of
+from inferroute.backends.batching._items import (
+    DisplacedError,
+    Item,
+    fail,
+    loop_of,
+    priority_of,
+    wake,
+)
 from inferroute.backends.batching._lengths import LengthQueue
 from inferroute.backends.batching._padding import Padding
 from inferroute.backends.batching._queue import BatchQueue
@@ -138,11 +145,7 @@ class Scheduler:
                 return None
             slot.begun = True
             now = self._end_batch(slot)
-            try:
-                taken = self.queue.take(max(now, slot.waited_until) if self._max_wait else None)
-            except BaseException:
-                self.queue.rebuild()
-                raise
+            taken = self.queue.take(max(now, slot.waited_until) if self._max_wait else None)
             if taken is not None:
                 (slot.items, slot.load), slot.started, slot.pause = taken, now, None
                 self._update_vacancy(slot)
@@ -188,13 +191,9 @@ class Scheduler:
 
     def _remove(self, items: list[Item]) -> None:
         with self._lock:
-            try:
-                for item in items:
-                    item.settled = True
-                self.queue.remove(items)
-            except BaseException:
-                self.queue.rebuild()
-                raise
+            for item in items:
+                item.settled = True
+            self.queue.remove(items)
             if not self.queue.lanes:
                 self._wake_collector()
             for slot in self._slots:
@@ -231,6 +230,14 @@ class Scheduler:
                     self.handle.release(holder)
         if successor is not None:
             self._launch(successor)
+
+    def cut_short(self, slot: Slot, error: BaseException) -> None:
+        """``recover`` for the runner of a slot. Only the callers of its own batch fail."""
+        with self._lock:
+            items, slot.closed = slot.items, True
+        fail([item for item in items if not item.settled], error)
+        wake(items)  # It may have given them their outcomes, and not yet told them.
+        self.recover([])
 
     def reclaim(self, slot: Slot) -> None:
         """Give another slot the work of one whose event loop has stopped serving it."""
@@ -390,5 +397,6 @@ class Scheduler:
             needed += batches // self.batching.max_in_flight * forecast.seconds(load / batches)
         free = 0.0
         if self._collector is None and not self._is_answering():
-            free = min(slot.started + forecast.seconds(slot.load) for slot in self._slots)
+            ends = [slot.started + forecast.seconds(slot.load) for slot in self._slots]
+            free = min(ends, default=0.0)  # None runs between an interrupt and `recover`.
         return free, needed, load >= 1

@@ -26,11 +26,11 @@ class ThreadRunner:
         try:
             if slot.items or self._scheduler.next(slot, ThreadWaiter):
                 contextvars.Context().run(self._run_batch, slot)
+            self._scheduler.hand_over(slot)
         except BaseException as error:
             if not slot.alone:  # A caller that runs alone recovers, and fails nobody else.
-                self._scheduler.abort(slot, error)
+                self._scheduler.cut_short(slot, error)
             raise
-        self._scheduler.hand_over(slot)
 
     def run_alone(self, slot: Slot, item: Item, call: Call) -> None:
         """``run_here`` for the caller's own request. With nothing to join, pad, time or report, it
