@@ -417,12 +417,13 @@ def test_answers_that_cannot_be_scored_do_not_help_a_candidate(site, metric, bla
 
 
 @pytest.mark.parametrize(("values", "proved"), [((0.99, 1), False), ((1,), True)])
-def test_single_blank_labels_hold_proof_too_unless_values_are_yes_or_no(site, values, proved):
+@pytest.mark.parametrize("kind", [dict, MappingProxyType])
+def test_single_blanks_hold_proof_too_unless_values_are_yes_or_no(site, values, proved, kind):
     luck = random.Random(0)
     for version, share in zip("12", (0, 0.3), strict=True):
         for receipt in receipts_of(site.server, version, 1000):
             value = None if luck.random() < share else luck.choice(values)
-            site.sender.feedback("m", {"cost": value}, receipt=receipt)
+            site.sender.feedback("m", kind({"cost": value}), receipt=receipt)
     assert site.sender.flush(30)
     assert site.server.flush(30)
     assert (site.report().effects["cost"].state == "proved") is proved

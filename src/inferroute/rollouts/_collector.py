@@ -14,8 +14,8 @@ from inferroute._runtime._clock import Clock
 from inferroute._runtime._process import after_fork
 from inferroute.rollouts._authority import StoredEvidence
 from inferroute.rollouts._gathering import OwnEvidence
+from inferroute.rollouts._probes import Probes
 from inferroute.rollouts._progress import Progress
-from inferroute.rollouts._settings import PROBES
 from inferroute.rollouts.feedback._causes import CauseLog
 from inferroute.rollouts.feedback._filing import Filing
 from inferroute.rollouts.feedback._labels import LABEL_FIELDS, LabelFields, ranges
@@ -49,8 +49,7 @@ class Collector:
         self.countdown = 0
         self.next_look = math.inf
         """A look is due after ``countdown`` more outcomes, or at this monotonic time."""
-        self.probes, self.failed_probes = list(range(PROBES)), list[float]()
-        """An item for each agreeing pair that the judge has yet to be given, or has failed on."""
+        self.probes = Probes()
         self.behind = self._shared  # The store may know more, even of a rollout that has ended.
         self._lock = threading.Lock()
         self._own = OwnEvidence(self.analysis, shared=self._shared)

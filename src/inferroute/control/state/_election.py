@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 from attrs import evolve
 
 from inferroute.control.state._handover import (
+    after_deploy,
     as_declared,
     find,
     follow_versions,
-    is_older,
     put_in_force,
     versions_of,
 )
@@ -111,10 +111,9 @@ def with_previous(record: Record, declaration: Declaration, version: str | None)
     """Have a rollback of ``declaration``'s stable version return to ``version``."""
     traffic = record.traffic
     stands = record.declared == declaration.id and traffic.stable == declaration.traffic.stable
-    if not stands or version in (None, traffic.stable, *traffic.rejected):
+    if not stands or version is None or version in (traffic.stable, *traffic.rejected):
         return record
-    previous = declaration.traffic.previous if is_older(traffic.stable, version) else version
-    return evolve(record, traffic=evolve(traffic, previous=previous))
+    return evolve(record, traffic=after_deploy(traffic, declaration, version))
 
 
 def stable_only(traffic: Traffic, endpoint: Endpoint, endpoints: Mapping[str, Endpoint]) -> Traffic:

@@ -106,14 +106,11 @@ def put_in_force(
             traffic = evolve(traffic, stable=current.previous, previous=None)
     elif traffic.stable == current.stable:
         traffic = evolve(traffic, previous=current.previous or traffic.previous)
-    elif is_older(traffic.stable, current.stable) and not returning:
-        # This deploy is a rollback, so a command that repeats it must not go forward again.
-        traffic = evolve(traffic, previous=declared.previous)
-    elif last is not None and traffic.stable == last.stable and last.previous is not None:
-        pass  # A rollback goes where it would have gone before.
     elif current.stable is not None and not returning:
-        # A deploy that changes stable is a promotion, which a rollback can undo.
-        traffic = evolve(traffic, previous=current.stable)
+        # If it has been in force before, a rollback goes where it would have gone then.
+        again = last is not None and traffic.stable == last.stable and last.previous is not None
+        earlier = traffic.previous if again else None
+        traffic = after_deploy(traffic, declaration, current.stable, earlier)
     if traffic.previous in (traffic.stable, *rejected):
         traffic = evolve(traffic, previous=None)
     record = evolve(record, traffic=_rebase(traffic), declared=declaration.id, absent=None)
@@ -121,6 +118,16 @@ def put_in_force(
     listed = find(record, declaration.id)
     as_declared = traffic.stable == declared.stable and not (listed and listed.last)
     return record if as_declared else _with_last(record)
+
+
+def after_deploy(
+    traffic: Traffic, declaration: Declaration, replaced: str, earlier: str | None = None
+) -> Traffic:
+    """A deploy that changes stable is a promotion, which a rollback can undo. But one that goes
+    back is itself a rollback, and a command that repeats it must not go forward again."""
+    if _is_older(traffic.stable, replaced):
+        return evolve(traffic, previous=declaration.traffic.previous)
+    return evolve(traffic, previous=earlier or replaced)
 
 
 def as_declared(record: Record, declaration: Declaration) -> Record:
@@ -228,7 +235,7 @@ def warn_of_demotion(name: str, before: Record, after: Record) -> None:
         )
 
 
-def is_older(version: str | None, than: str | None) -> bool:
+def _is_older(version: str | None, than: str | None) -> bool:
     """Only numbers tell that. "blue" is no older than "green"."""
     first, second = (natural_key(name or "")[0] for name in (version, than))
     return min(len(first), len(second)) > 1 and first[0] == second[0] and first < second

@@ -1,5 +1,6 @@
 """A label, and checking what ``feedback`` was given."""
 
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -60,7 +61,10 @@ def ranges(guards: Guards | None) -> dict[str, float]:
 
 
 def check_values(score: object, known: Mapping[str, float]) -> dict[str, float]:
-    """The values that apply, by metric. ``known`` is as ``ranges`` gives it."""
+    """The values by metric. A blank is NaN, since which version has more is evidence too.
+
+    ``known`` is as ``ranges`` gives it.
+    """
     if type(score) is not dict and (type(score) is float or not isinstance(score, Mapping)):
         return {SCORE: _check_value(SCORE, score, known[SCORE])}
     if len(score) > MAX_FIELDS:
@@ -71,8 +75,9 @@ def check_values(score: object, known: Mapping[str, float]) -> dict[str, float]:
             largest = _check_unknown(name)
         if type(value) in _PLAIN and 0 <= value <= largest and type(name) is str:
             values[name] = float(value)
-        elif value is not None:
-            values[str.__str__(name)] = _check_value(name, value, largest)
+        else:
+            number = math.nan if value is None else _check_value(name, value, largest)
+            values[str.__str__(name)] = number
     return values
 
 
@@ -86,8 +91,9 @@ def _check_unknown(name: str) -> float:
 
 
 def check_side(score: object, known: Mapping[str, float]) -> dict[str, float]:
-    """The same for one answer of a pair, to which no metric need apply."""
-    return {} if score is None else check_values(score, known)
+    """The values that apply to one answer of a pair, which may be none."""
+    values = {} if score is None else check_values(score, known)
+    return {name: value for name, value in values.items() if not math.isnan(value)}
 
 
 def _check_value(name: str, value: object, largest: float) -> float:

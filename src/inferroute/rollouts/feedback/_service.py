@@ -111,8 +111,6 @@ class Feedback:
         if shadow is not None:
             raise InvalidInputError("shadow= needs the .receipt of a pair that a judge was given")
         values = check_values(score, self._ranges(endpoint, None) if run is None else run.ranges)
-        if type(score) is dict and len(values) < len(score):
-            values = dict.fromkeys(score, math.nan) | values  # Blanks are evidence too.
         label: LabelFields
         if version is None:
             label = about + (values, table.clock.time(), _NO_VALUES, False)  # noqa: RUF005

@@ -1,6 +1,5 @@
 """From a request that both versions have run to evidence, for shadows and replays alike."""
 
-import contextlib
 import math
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -30,7 +29,6 @@ _BY_AGREEMENT = {
     None: outcome.COPY_ANSWERED,
 }
 JUDGED, JUDGE_ERRORS, UNJUDGED = "judged", "judge_errors", "unjudged"
-_SECONDS_BETWEEN_RETRIES = 10.0  # Of an agreeing pair, while the judge has failed on all of them.
 _BAD_SCORES = (
     "it must return None or (live_score, shadow_score), each a number or numbers by metric, which "
     "are finite, not negative, and at most 1 unless the metric has a relative_margin"
@@ -115,16 +113,7 @@ class Pairing:
         stage = self._plan.shadow
         if not (self._agreed and stage is not None and stage.only_disagreements):
             return True
-        collector = self._collector
-        with contextlib.suppress(IndexError):  # None is left, or another thread took the last.
-            if collector.probes:
-                collector.probes.pop()
-            elif self._request.time - collector.failed_probes[-1] >= _SECONDS_BETWEEN_RETRIES:
-                collector.failed_probes[-1] = self._request.time  # So only one is tried.
-                collector.failed_probes.pop(0)
-            else:
-                return False
-            self._is_probe = True
+        self._is_probe = self._collector.probes.take(self._request.time)
         return self._is_probe
 
     def pair(self, live: Any, shadow: Any) -> Pair:
@@ -157,9 +146,7 @@ class Pairing:
                 _BAD_SCORES if returned else f"it raised {describe_failure(error)}",
             )
             return JUDGE_ERRORS
-        if collector.failed_probes:  # The judge works again, so it gets others in their place.
-            failed, collector.failed_probes = collector.failed_probes, []
-            collector.probes += range(len(failed))
+        collector.probes.note_judge_works()
         if self._is_probe:
             self._add((self._differed, outcome.PAIR_PROBED))
         if scores is not None:
@@ -168,7 +155,7 @@ class Pairing:
 
     def drop(self) -> str:
         if self._is_probe:
-            self._collector.failed_probes.append(self._request.time)
+            self._collector.probes.note_failure(self._request.time)
         return UNJUDGED
 
     # Filing

@@ -24,7 +24,7 @@ from inferroute.rollouts.stats._pair_counts import PairCounts
 from inferroute.rollouts.stats._pairs import PairedMetric
 from inferroute.rollouts.stats._requests import Requests
 from inferroute.rollouts.stats._score import min_feedback_needs
-from inferroute.rollouts.stats._segment_guards import SegmentEffect, SegmentErrors, SegmentGuard
+from inferroute.rollouts.stats._segment_guards import SegmentEffect, SegmentGuard
 from inferroute.rollouts.stats._signal import Reader, RolloutStep, Signal
 from inferroute.rollouts.stats._tally import Array
 
@@ -159,12 +159,8 @@ class Analysis:
         wanted = [each for each in self.paired if each.live.is_proved_in_pairs]
         proved = all(each.is_proved(evidence) for each in wanted)
         staged = [each for each in self.signals if each.shadow_stage_only]
-        held = any(each.holds_step(evidence) for each in staged)
-        return proved and not held and not self._unguarded_pairs(evidence)
-
-    def _unguarded_pairs(self, evidence: Evidence) -> list[str]:
-        staged = [each for each in self._of_kind(SegmentErrors) if each.shadow_stage_only]
-        return [wanted for each in staged for wanted in each.unguarded(evidence)]
+        held = any(each.holds_step(evidence) or each.bars_proof(evidence) for each in staged)
+        return proved and not held
 
     def checks_quality(self, evidence: Evidence) -> bool:
         """Whether anything could have shown that the candidate's answers are wrong."""
@@ -243,7 +239,8 @@ class Analysis:
             elif (effect := signal.effect(evidence, None, harmful=False)).labels:
                 lines.append(signal.describe(evidence, effect))
         if not steps:  # A rollout says that it is waiting for these.
-            lines += [f"proof needs {wanted}" for wanted in self._unguarded_pairs(evidence)]
+            for signal in filter(lambda each: each.shadow_stage_only, self.signals):
+                lines += [f"proof needs {wanted}" for wanted in signal.bars_proof(evidence)]
         return lines
 
 

@@ -30,7 +30,7 @@ from inferroute.rollouts.stats._metric import MetricSignal
 from inferroute.rollouts.stats._pairs import PairedMetric
 from inferroute.rollouts.stats._requests import Requests
 from inferroute.rollouts.stats._samples import Sample, UnpairedSample
-from inferroute.rollouts.stats._signal import FEW_KEYS, RolloutStep, Signal
+from inferroute.rollouts.stats._signal import FEW_KEYS, Signal
 from inferroute.rollouts.stats._tally import Array
 from inferroute.rollouts.stats._tally_rows import TallyRows
 
@@ -197,10 +197,7 @@ class SegmentErrors(SegmentGuard):
         levels = np.where(dead, np.maximum(levels, HOLD + 0.1), levels)
         return Segments(attribute, sample, levels, conclusive & (failed >= FEWEST_FAILURES))
 
-    def needs(self, evidence: Evidence, step: RolloutStep) -> Iterator[str]:
-        return iter(self.unguarded(evidence))
-
-    def unguarded(self, evidence: Evidence) -> list[str]:
+    def bars_proof(self, evidence: Evidence) -> list[str]:
         """What it waits for if no request has had an attribute, as when that is misspelt."""
         return [
             f"a request with the attribute {attribute!r}, which is in segments"

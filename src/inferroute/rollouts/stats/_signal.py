@@ -127,7 +127,11 @@ class Signal:
 
     def needs(self, evidence: Evidence, step: RolloutStep) -> Iterator[str]:
         """What the step must wait for, in words that follow "waiting for"."""
-        return iter(())
+        return iter(self.bars_proof(evidence))
+
+    def bars_proof(self, evidence: Evidence) -> list[str]:
+        """Those of its needs that hold a shadow stage too."""
+        return []
 
     # Explaining
 
