@@ -10,7 +10,7 @@ from typing import Any
 
 Loop = asyncio.AbstractEventLoop
 
-_set_aside: dict[Any, tuple[Loop | None, Any]] = {}
+_set_aside: dict[Any, tuple[Loop | None, Any, Any]] = {}
 """For each greenlet that runs a loop of ours: the host's state while it runs, else its own."""
 
 
@@ -82,7 +82,7 @@ def _alone(run: Callable[[], Any]) -> Any:
     if (mine := greenlet.getcurrent()) in _set_aside:
         return run()
     _follow_switches(greenlet)
-    _set_aside[mine] = _swap(None, (None, None))
+    _set_aside[mine] = _swap(None, (None, None), None)
     try:
         return run()
     finally:
@@ -107,9 +107,18 @@ def _follow_switches(greenlet: Any) -> None:
     earlier, first.inferroute_follows = greenlet.settrace(on_switch), True
 
 
-def _swap(loop: Loop | None, hooks: Any) -> tuple[Loop | None, Any]:
+def _swap(loop: Loop | None, hooks: Any, task: Any) -> tuple[Loop | None, Any, Any]:
     """Replace what asyncio keeps for the real thread, and return what was there."""
-    before = asyncio._get_running_loop(), sys.get_asyncgen_hooks()
+    running = asyncio._get_running_loop()
+    before = running, sys.get_asyncgen_hooks(), _swap_task(running, None)
     asyncio._set_running_loop(loop)
     sys.set_asyncgen_hooks(*hooks)
+    _swap_task(loop, task)
     return before
+
+
+def _swap_task(loop: Loop | None, task: Any) -> Any:
+    """From Python 3.14, the current task belongs to the real thread, and not to its loop."""
+    if sys.version_info >= (3, 14) and loop is not None:
+        return asyncio.tasks._swap_current_task(loop, task)
+    return None
