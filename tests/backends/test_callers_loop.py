@@ -1,6 +1,7 @@
 """What the library runs for an async backend runs on the event loop of that backend's callers."""
 
 import asyncio
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -250,7 +251,8 @@ def test_no_work_begins_at_any_turn_of_a_loops_shutdown(router, owner, arrives):
     assert began == [loops.own()] * 2
 
 
-def test_two_sweeps_at_once_end_a_task_once(router, caplog):
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_two_sweeps_at_once_end_a_task_once(router, caplog, interrupted):
     loops, ended = router._table.workers.loops, []
 
     async def work():
@@ -258,6 +260,8 @@ def test_two_sweeps_at_once_end_a_task_once(router, caplog):
             await asyncio.Event().wait()
         finally:
             loops.sweep()
+            if interrupted:
+                raise KeyboardInterrupt
 
     async def begin():
         loops.spawn(work(), lambda: ended.append(True))._log_destroy_pending = False
@@ -265,7 +269,8 @@ def test_two_sweeps_at_once_end_a_task_once(router, caplog):
 
     (loop := asyncio.new_event_loop()).run_until_complete(begin())
     loop.close()
-    loops.sweep()
+    with contextlib.suppress(KeyboardInterrupt):
+        loops.sweep()
     assert (ended, caplog.text) == ([True], "")
 
 

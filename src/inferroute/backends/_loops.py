@@ -205,7 +205,8 @@ class EventLoops:
                         coroutine.close()
                 except Exception:
                     log.exception("a task that a closed event loop left behind failed")
-                on_done()
+                finally:
+                    on_done()
 
     def close(self, deadline: Deadline) -> None:
         with self._lock:
