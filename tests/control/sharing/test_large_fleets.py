@@ -133,6 +133,16 @@ def test_a_worker_that_was_only_held_up_has_not_vanished():
     assert site.vanished() == 0
 
 
+@pytest.mark.parametrize(("slowdown", "counted"), [(1, 0), (2, 1)])
+def test_a_worker_may_have_lived_until_its_next_report_was_due(monkeypatch, slowdown, counted):
+    monkeypatch.setattr(WorkerRegistry, "slowdown", slowdown)
+    site = Site(LARGE)
+    site.workers.pop()
+    rollout_began = site.clock.time() + 3
+    site.run(16)
+    assert len(vanished_since(site.store, "default", rollout_began)) == counted
+
+
 def test_a_census_deletes_no_marker_that_a_new_worker_has_just_taken_up():
     site = Site(LARGE)
     site.add("new")

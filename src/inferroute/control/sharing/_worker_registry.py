@@ -300,7 +300,8 @@ class WorkerRegistry:
     def _vanishings(self, dead: Mapping[str, str | None]) -> dict[str, str | None]:
         """The changes that note these workers' last reports, and forget the oldest such notes."""
         reports = filter(None, (_parse(key, text or "") for key, text in dead.items()))
-        if not (new := {_VANISHED + each.id: each.seen for each in reports}):
+        unseen = REPORT_SECONDS * (self.slowdown - 1)  # Readers allow only for the usual pace.
+        if not (new := {_VANISHED + each.id: each.seen + unseen for each in reports}):
             return {}
         times = _last_seen(self._store, self._space) | new
         oldest = sorted(times, key=times.__getitem__)[:-_VANISHED_KEPT]
