@@ -10,7 +10,7 @@ import pytest
 from inferroute import Router
 from inferroute.backends import Backend
 from inferroute.errors import ClosedError
-from inferroute.events import EventBus, RequestFinished
+from inferroute.events import EventBus, RequestFinished, RoutingChanged
 from inferroute.routing._service import Service
 from inferroute.testing import FakeBackend
 from tests.support.calling import eventually, in_thread
@@ -234,6 +234,19 @@ async def test_a_start_that_gets_no_thread_can_be_tried_again(router, monkeypatc
         with pytest.raises(RuntimeError, match="new thread"):
             await router.astart()
     assert (await router.ainfer("m", 1, timeout=20)).value == "1"
+
+
+def test_a_lone_event_arrives_though_its_sink_got_no_thread_at_first(monkeypatch):
+    def refuse_once(*_):
+        monkeypatch.undo()
+        raise RuntimeError("can't start new thread")
+
+    with EventBus() as bus, Router(events=bus) as router:
+        heard = threading.Event()
+        bus.subscribe(lambda _: heard.set(), RoutingChanged)
+        monkeypatch.setattr("inferroute.events._subscription.start_thread", refuse_once)
+        router.add("m", str)
+        assert heard.wait(10)
 
 
 def test_flush_and_close_take_any_finite_timeout(router, inferroute_backend):

@@ -204,6 +204,12 @@ class EventBus:
                 if len(subscription._queue) >= subscription._notify_at:
                     subscription._trim_and_wake()
 
+    def _start_sinks(self) -> None:
+        """Try again for each sink that got no thread, since no later event may come to do that."""
+        for subscription in self._subscriptions:
+            if subscription._queue and not subscription._started:
+                subscription._trim_and_wake()
+
     def _add_source(self, drain: Callable[[], object]) -> None:
         """Hold a bound method weakly, and call it to publish its pending events before a flush."""
         key, forget = object(), self._sources.pop

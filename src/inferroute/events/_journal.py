@@ -103,6 +103,7 @@ class Journal:
     def tick(self) -> None:
         """Drain, unless a few records can wait for more, as each drain holds the callers up. They
         can if only metrics want them, which drain the journal as they are read."""
+        self.bus._start_sinks()
         for_metrics = self.observed and not self.bus._subscriptions
         if not for_metrics or len(self.entries) >= _CHUNK or self._next_drain.passed:
             self._next_drain = Deadline(_METRICS_SECONDS)
