@@ -11,7 +11,7 @@ import pytest
 from inferroute import Guards, Router
 from inferroute.control import MemoryStore, SQLiteStore
 from inferroute.errors import StoreError
-from inferroute.events import EventBus
+from inferroute.events import EventBus, RoutingChanged
 from inferroute.rollouts.shadows._shadow_run import describe_shadows
 from inferroute.testing import FakeClock
 from tests.support.fleet import Line
@@ -281,6 +281,20 @@ def test_a_store_outage_holds_the_steps_but_not_the_guards(make_rig):
     settle([cut_off, other])
     assert other.rollout().report().summary == rollout.report().summary
     assert other.send(100) == {"1": 100}
+
+
+def test_a_verdict_is_announced_once_though_the_store_is_down(make_rig):
+    rig = make_rig(store=(line := Line(MemoryStore())))
+    rig.rollout(**QUICK)
+    settle([rig])
+    rig.router.events.subscribe((changes := []).append, RoutingChanged)
+    line.down, rig.candidate.errors = True, 1.0
+    rig.send(1000)
+    assert not rig.router.flush(30)
+    assert [(each.action, each.weights) for each in changes] == [("rollback", {"1": 100})]
+    line.down = False
+    settle([rig])
+    assert (len(changes), rig.story()[-1]) == (1, "RolledBack")
 
 
 def test_a_worker_needs_more_evidence_alone_than_the_pool_does(make_rig):

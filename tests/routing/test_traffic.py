@@ -345,6 +345,17 @@ def test_changes_are_published_once(three, inferroute_events):
     assert seen == [("split", "1", {"1": 95, "2": 5}), ("rollback", "1", {"1": 100})]
 
 
+def test_a_change_is_published_for_each_endpoint_whose_weights_it_moves(three, inferroute_events):
+    three.split("m", {"1": 95, "2": 5})
+    three.split("front", {"m@1": 1, "m@2": 1})
+    three.split("unmoved", {"m@1": 1})
+    three.start()
+    inferroute_events.clear()
+    three.rollback("m")
+    seen = [(each.endpoint, each.weights) for each in inferroute_events.of(RoutingChanged)]
+    assert seen == [("m", {"1": 100}), ("front", {"m@1": 100})]
+
+
 def test_traffic_round_trips_with_fields_it_does_not_know():
     traffic = Traffic(
         stable="1",

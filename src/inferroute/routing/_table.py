@@ -2,7 +2,7 @@
 
 import threading
 from collections import ChainMap
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
@@ -179,11 +179,10 @@ class Table:
         """
         with self.lock:
             names = endpoints or list(self.endpoints)
-            before = {name: self.plans[name] for name in names if action and name in self.plans}
-            self._compile(names)
-            for name, plan in before.items():
-                if action and plan.weights != self.plans[name].weights:
-                    self._announce(name, action, ())
+            if action is None:
+                self._compile(names)
+            else:
+                self._compile_and_announce(names, action, ())
 
     def stop(self) -> None:
         """Take no more requests or changes."""
@@ -288,8 +287,7 @@ class Table:
         if self.inventory.pending.get(load.name) is not load:
             return []
         replaced = self.inventory.put(load.name, load)
-        self._compile([endpoint := load.name[0]])
-        self._announce(endpoint, "load", ())
+        self._compile_and_announce([endpoint := load.name[0]], "load", [endpoint])
         return list(filter(None, [replaced]))
 
     def _retire(self, versions: Iterable[Version]) -> None:
@@ -342,9 +340,8 @@ class Table:
             if endpoint != old:
                 changed.append(name)
                 self._register(name, old, endpoint)
-        skipped = self._compile(changes if action == "start" else [*changed, *reloaded])
-        for name in changed:
-            self._announce(name, action, skipped.get(name, ()))
+        names = changes if action == "start" else [*changed, *reloaded]
+        self._compile_and_announce(names, action, changed)
         return list(filter(None, replaced))
 
     def _register(self, name: str, old: Endpoint | None, new: Endpoint | None) -> None:
@@ -360,6 +357,19 @@ class Table:
         self.endpoints[name] = new
         for neighbour in new.neighbours():
             self._callers.setdefault(neighbour, set()).add(name)
+
+    def _compile_and_announce(
+        self, names: Collection[str], action: str, changed: Collection[str]
+    ) -> None:
+        """Announce the ``changed`` endpoints, and any other whose weights move with them."""
+        before = {name: self.plans.get(name) for name in self._affected(names)}
+        skipped = self._compile(names)
+        for name in changed:
+            before.pop(name, None)
+            self._announce(name, action, skipped.get(name, ()) if action != "load" else ())
+        for name, plan in before.items():
+            if plan is not None and plan.weights != self.plans.get(name, plan).weights:
+                self._announce(name, action, ())
 
     def _compile(self, changed: Iterable[str]) -> dict[str, set[str]]:
         """Replace these plans, and their callers'. Return the rejected versions each skips."""
