@@ -380,8 +380,9 @@ class Router(Dispatcher):
         """End a split or rollout in favour of stable or, if there is none, undo the last promotion.
 
         The versions that lose their traffic are marked as rejected, so that start-up code which
-        runs again cannot bring them back. Repeating the call changes nothing. If the store is down,
-        the rollback takes effect in this process at once, and reaches the store later.
+        runs again cannot bring them back. After any rollback, including a rollout's own, going
+        further back takes ``to``, so repeating the call changes nothing. If the store is down, the
+        rollback takes effect in this process at once, and reaches the store later.
 
         Args:
             endpoint: The endpoint's name.
