@@ -12,9 +12,11 @@ from inferroute import Guards, Router
 from inferroute.control import MemoryStore, SQLiteStore
 from inferroute.errors import StoreError
 from inferroute.events import EventBus, RoutingChanged
+from inferroute.rollouts._run import RolloutRun
 from inferroute.rollouts.shadows._shadow_run import describe_shadows
 from inferroute.testing import FakeClock
 from tests.support.fleet import Line
+from tests.support.redis import until
 from tests.support.rollouts import Model
 
 QUICK = {"guards": Guards(negligible_error_rate=0.1, min_requests=100), "steps": (20, 50)}
@@ -295,6 +297,35 @@ def test_a_verdict_is_announced_once_though_the_store_is_down(make_rig):
     line.down = False
     settle([rig])
     assert (len(changes), rig.story()[-1]) == (1, "RolledBack")
+
+
+def test_a_verdict_waits_for_no_exchange_of_evidence_that_hangs(make_rig, monkeypatch):
+    rig, other = make_rig(store=(store := MemoryStore())), make_rig(store=store)
+    run = rig.rollout(**QUICK)._run
+    settle([rig, other])
+    rig.router.events.subscribe((changes := []).append, RoutingChanged)
+    (line := Line(store)).flowing.clear()
+    monkeypatch.setattr(run, "exchange", lambda *_, **__: line.scan("") and None)
+    try:
+        assert line.stuck.wait(30)
+        rig.candidate.errors = 1.0
+        rig.send(1000)
+        until(lambda: changes and other.router.endpoint("m").weights == {"1": 100})
+    finally:
+        line.flowing.set()
+    settle([rig])
+    assert (len(changes), rig.story()[-1]) == (1, "RolledBack")
+
+
+def test_a_merger_that_was_started_again_listens_for_alarms(worker, monkeypatch):
+    rig, listened = worker(), threading.Event()
+    rig.router.close()
+    rig.router.start()
+    settle([rig, worker()])
+    monkeypatch.setattr(RolloutRun, "merging", True)
+    monkeypatch.setattr(rig.handle._run, "hears_alarm", listened.set)
+    settle([rig])
+    assert listened.wait(10)
 
 
 def test_a_worker_needs_more_evidence_alone_than_the_pool_does(make_rig):

@@ -24,6 +24,7 @@ _IDLE_SECONDS = _SYNC_SECONDS = 1.0
 _SHORTEST_PAUSE = 0.05
 _REASON = 1000  # The most characters of a reason that history keeps.
 _LISTEN_SECONDS = 0.1
+_VERDICT_PATIENCE = 0.25
 _FOLDING_PATIENCE = 5.0
 _MAX_BACKLOG = 8192  # Beyond this, callers help the background thread, which bounds the memory.
 
@@ -82,6 +83,8 @@ class RolloutController:
         self._leaving = False
         self._background = Background("rollouts", self._sync, _SYNC_SECONDS, rest=_SHORTEST_PAUSE)
         self._listener = Background("rollouts", self._listen, _LISTEN_SECONDS)
+        self._overtaker = Background("rollouts", self._send_verdicts)
+        self._threads = self._background, self._listener, self._overtaker
         self._reset()
         after_fork(self._reset)
 
@@ -125,6 +128,15 @@ class RolloutController:
         if run.verdict is not None and run.trial.active:
             self._table.refresh(run.endpoint)
             self.hurry()
+            if self._authority.evidence is not None:
+                self._overtaker.ask(_VERDICT_PATIENCE)
+
+    def _send_verdicts(self) -> None:
+        """Those that ``_sync`` has not come to, as when a write of evidence hangs."""
+        for run in self._runs():
+            if run.verdict is not None and run.trial.active:
+                with contextlib.suppress(Exception):  # `_sync` tries again, and reports it.
+                    self._act(run, None)
 
     def send_label(self, endpoint: str, label: Label) -> None:
         """For an endpoint that this process is not serving."""
@@ -187,8 +199,8 @@ class RolloutController:
             return
         self._leaving, deadline = True, Deadline(timeout)
         self.flush(timeout)
-        self._background.close(deadline.left())
-        self._listener.close(deadline.left())
+        for thread in self._threads:
+            thread.close(deadline.left())
         self._labels.report_losses()
         for run in self._runs():
             if lost := run.unconfirmed:
@@ -200,7 +212,8 @@ class RolloutController:
 
     def reopen(self) -> None:
         self._leaving = False
-        self._background.reopen()
+        for thread in self._threads:
+            thread.reopen()
         self._reset()
 
     def _act(self, run: "RolloutRun", decision: "Decision | None") -> None:
