@@ -34,13 +34,16 @@ def try_lock(descriptor: int) -> bool:
 
 
 @contextlib.contextmanager
-def locked(descriptor: int, timeout: float | None, *, shared: bool = False) -> Iterator[None]:
+def locked(
+    descriptor: int, timeout: float | None, *, shared: bool = False, waited: float = 0.0
+) -> Iterator[None]:
     """Hold the lock on an open file or folder, or raise ``TimeoutError``.
 
     The system releases it if its holder dies. Only a wait without a timeout can be ``shared``.
+    ``waited`` is the part of the timeout that the caller has spent behind other threads.
     """
     if timeout is not None:
-        deadline = Deadline(timeout)
+        deadline = Deadline(timeout - waited)
         while not try_lock(descriptor):
             if deadline.passed:
                 raise TimeoutError(f"another process has held the lock for over {timeout:g} s")

@@ -1,3 +1,4 @@
+import contextlib
 import fcntl
 import json
 import os
@@ -5,13 +6,14 @@ import subprocess
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import pytest
 
 from inferroute import Router, Variable
 from inferroute.errors import ConfigError
-from inferroute.events import EventBus
+from inferroute.events import EventBus, _files
 from inferroute.events.metrics import _folder
 from inferroute.events.metrics._catalog import CATALOG
 from tests.support.events import Ping
@@ -195,6 +197,20 @@ def test_a_stuck_folder_fails_the_scrape_and_no_request(worker, tmp_path, monkey
     os.close(descriptor)
     monkeypatch.undo()
     assert total(router.prometheus().render(), REQUESTS) == 1
+
+
+def test_a_scrape_s_wait_behind_others_counts_towards_its_limit(tmp_path, monkeypatch):
+    class BusyTurn(contextlib.nullcontext):
+        def __enter__(self):
+            time.sleep(0.05)
+
+    folder, tries = _folder.SharedFolder(tmp_path, "r", dict), []
+    folder._turn = BusyTurn()
+    monkeypatch.setattr(_folder, "_LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(_files, "try_lock", tries.append)
+    with pytest.raises(TimeoutError, match=r"over 0\.05 s"):
+        folder.exchange()
+    assert len(tries) == 1
 
 
 def test_the_folder_comes_from_the_environment(inferroute_router, tmp_path, monkeypatch):

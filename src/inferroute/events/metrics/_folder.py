@@ -80,12 +80,14 @@ class SharedFolder:
     @contextlib.contextmanager
     def _locked(self) -> Iterator[bytes]:
         """Yields this worker's state. That may wait for its locks, so no other worker must."""
+        began = time.monotonic()
         with self._turn:
+            waited = time.monotonic() - began
             data = orjson.dumps({"format": FORMAT, **self._state()})
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             descriptor = os.open(self._folder, os.O_RDONLY)
             try:
-                with locked(descriptor, _LOCK_SECONDS):
+                with locked(descriptor, _LOCK_SECONDS, waited=waited):
                     yield data
             finally:
                 os.close(descriptor)
