@@ -15,7 +15,6 @@ from tests.support.gunicorn import PATIENCE, ROOT, no_control_socket
 from tests.support.redis import RedisServer, until
 
 pytest.importorskip("gevent")
-pytestmark = pytest.mark.extras
 
 NAMES = "plain pool limit batch cache async async-batch stream remote canary".split()  # noqa: SIM905
 EACH = 6
@@ -35,6 +34,7 @@ def store(request, tmp_path):
             yield server.url
 
 
+@pytest.mark.extras
 @pytest.mark.parametrize(
     ("store", "preload", "settings"),
     [
@@ -119,3 +119,33 @@ with Router() as router:
 
 def test_a_hosts_loop_runs_while_the_routers_has_yielded_in_mid_work():
     subprocess.run([sys.executable, "-c", YIELDS_IN_MID_WORK], check=True, timeout=PATIENCE)
+
+
+INTERRUPTED_SWITCH = """
+from gevent import monkey
+monkey.patch_all()
+import asyncio, contextlib, greenlet
+from inferroute import Router
+
+async def model(value):
+    await asyncio.sleep(0.001)
+    return value
+
+def interrupt(*_):  # As a signal handler may, in any function that traces switches.
+    raise InterruptedError
+
+with Router() as router:
+    router.add("m", model)
+    for value in range(2):
+        router.infer("m", 0)
+        greenlet.settrace(interrupt)
+        with contextlib.suppress(InterruptedError):
+            greenlet.greenlet(int).switch()
+        assert greenlet.gettrace() is None
+        assert router.infer("m", value, timeout=10).value == value
+        assert asyncio.run(model(value)) == value
+"""
+
+
+def test_async_models_answer_after_an_exception_in_a_greenlet_switch():
+    subprocess.run([sys.executable, "-c", INTERRUPTED_SWITCH], check=True, timeout=PATIENCE)

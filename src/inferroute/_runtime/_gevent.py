@@ -69,10 +69,14 @@ class _GreenletLoop(asyncio.SelectorEventLoop):
         _alone(super().run_forever)
 
     def _wait(self, timeout: float | None = None) -> Any:
-        ready = self._select(timeout)
+        hooks, ready = sys.get_asyncgen_hooks(), self._select(timeout)
         if os.getpid() != self._pid:
             # A greenlet outlives a fork. Here it would take the parent's wake-ups and replies.
             threading.Event().wait()
+        if asyncio._get_running_loop() is not self:
+            # greenlet drops a trace function in which anything raises, such as a signal handler.
+            _follow_switches(greenlet := sys.modules["greenlet"])
+            _set_aside[greenlet.getcurrent()] = _swap(self, hooks, None)
         return ready
 
 
@@ -94,7 +98,7 @@ def _follow_switches(greenlet: Any) -> None:
     first = greenlet.getcurrent()
     while first.parent is not None:
         first = first.parent
-    if getattr(first, "inferroute_follows", False):
+    if getattr(first, "inferroute_follows", False) and greenlet.gettrace() is not None:
         return
 
     def on_switch(event: str, origin_and_target: tuple[Any, Any]) -> None:
