@@ -58,9 +58,9 @@ def record_failure(
 ) -> None:
     handle, late = arm.handle, isinstance(error, DeadlineError)
     handle.annotate(error)
-    serial, call = running[5], None
-    if late or assigned is not None or running[0] is not handle:
-        call = call_of(running)
+    serial, call = running[5], running[0]
+    if call is handle:
+        call = call_of(running) if late or assigned is not None else None
     if call is not None:
         # After a deadline or a cancellation, the work may go on, and must stay expired.
         serial, call.answered = call.serial, isinstance(error, Exception) and not late

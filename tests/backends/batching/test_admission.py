@@ -43,6 +43,28 @@ async def test_a_request_that_cannot_meet_its_deadline_is_refused(rig):
     assert (event.cause, event.request_id) == ("deadline", "hasty")
 
 
+async def test_a_refusal_is_repeated_only_while_it_holds(rig):
+    async def hint(rows, timeout):
+        with pytest.raises(OverloadedError) as refusal:
+            await rig.ask(rows, timeout=timeout * LONG)
+        return refusal.value.retry_after / LONG
+
+    rig.caller = "task"  # A thread cannot be cancelled, and has no shortcut to a refusal.
+    rig.serve(batching=Batching(max_size=2))
+    await teach(rig, LONG, [0, 0])
+    async with rig.busy():
+        ahead = [await rig.queue([n, n]) for n in range(3)]
+        first = await hint([7], 4)
+        assert [await hint([7], 4), await hint([7], 3)] == pytest.approx([first, first + 1])
+        urgent = await rig.queue([8], timeout=4 * LONG, priority=1)
+        for task in ahead:
+            task.cancel()
+        await outcomes(ahead)
+        later = await rig.queue([9], timeout=4 * LONG)
+    assert await outcomes([urgent, later]) == [[8], [9]]
+    assert len({event.request_id for event in rig.events(RequestRefused)}) == 3
+
+
 @pytest.mark.parametrize("slow_calls", [1, 5])
 async def test_an_idle_batcher_refuses_nothing(rig, slow_calls):
     rig.serve(batching=Batching())

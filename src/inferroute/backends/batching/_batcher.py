@@ -138,7 +138,9 @@ class Batcher:
         timeout: float | None = None,
     ) -> Generator[Item, None, Any]:
         """``arun`` for the fast path of ``ainfer``. It builds a ``Call`` only if it needs one."""
-        if timeout is None and self._timeout is None and not params:
+        if self._timeout is not None and (timeout is None or self._timeout < timeout):
+            timeout = self._timeout
+        if timeout is None and not params:
             rows, lane = (len(payload), list) if type(payload) is list else self._measure(payload)
             if 0 < rows <= self._plain_rows:
                 loop = self._last_loop
@@ -163,8 +165,11 @@ class Batcher:
                     if item.values and (call := call_of(running)) is not None:
                         call.values = item.values
                     return item.value if item.error is None else self._raise(running, item)
-        if timeout is None or (self._timeout is not None and self._timeout < timeout):
-            timeout = self._timeout
+        elif timeout and self._scheduler.refused and self._plain_rows and not params:
+            # Under overload most requests are refused, so that must leave time for the others.
+            size = (len(payload), list) if type(payload) is list else self._measure(payload)
+            if (late := self._scheduler.least_wait(size, now) - timeout) > 0:
+                raise self._refuse(running, "deadline", late)
         deadline = None if timeout is None else now + timeout
         handle, route = self._handle, running[1]
         serial = running[5] or next(handle.journal.serials)
@@ -238,14 +243,14 @@ class Batcher:
 
     def _raise(self, request: Call | Running, item: Item) -> Any:
         if type(item.error) is DisplacedError:
-            call = request if isinstance(request, Call) else call_of(request)
-            assert call is not None
-            raise self._refuse(call, "queue_full", item.error.args[0])
+            raise self._refuse(request, "queue_full", item.error.args[0])
         return item.unwrap()
 
-    def _refuse(self, call: Call, cause: str, seconds: float) -> OverloadedError:
+    def _refuse(self, request: Call | Running, cause: str, seconds: float) -> OverloadedError:
         hint = seconds if seconds > _SHORTEST_HINT else _SHORTEST_HINT
         if self._handle.journal.observed or self._refusal_events.wanted:
+            call = request if isinstance(request, Call) else call_of(request)
+            assert call is not None
             call.publish(RequestRefused, cause=cause, retry_after=hint)
         return OverloadedError(self._refusal_messages[cause], retry_after=hint)
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from inferroute.backends._handle import VersionHandle
@@ -80,6 +80,9 @@ class Scheduler:
         self._margin = _LEAST_MARGIN
         self._probe: tuple[Item, float] | None = None  # A queued item, and its forecast wait.
         self._estimate: tuple[object, float, float, bool] | None = None  # The last one, reused.
+        self.refused: tuple[tuple[int, Hashable], float, float] | None = None
+        """The rows and lane, time and forecast wait of the last request that would have been late,
+        until anything leaves the queue."""
         self._slots: list[Slot] = []
         # The one slot that is starting, or waiting for a batch.
         self._collector: Slot | None = None
@@ -118,6 +121,12 @@ class Scheduler:
             slot = self._open(loop_of(items[0]))
         self._launch(slot)
         return None
+
+    def least_wait(self, rows_and_lane: tuple[int, Hashable], now: float) -> float:
+        """For a request like the one last ``refused``, and otherwise 0. This takes no lock."""
+        if (refused := self.refused) is None or refused[0] != rows_and_lane:
+            return 0.0
+        return refused[2] - (now - refused[1]) * self._margin
 
     def claim_alone(self, item: Item) -> Slot | None:
         """If the model is idle, a slot in which the calling thread runs this item."""
@@ -193,6 +202,7 @@ class Scheduler:
         with self._lock:
             for item in items:
                 item.settled = True
+            self.refused = None
             self.queue.remove(items)
             if not self.queue.lanes:
                 self._wake_collector()
@@ -234,7 +244,8 @@ class Scheduler:
     def cut_short(self, slot: Slot, error: BaseException) -> None:
         """``recover`` for the runner of a slot. Only the callers of its own batch fail."""
         with self._lock:
-            items, slot.closed = slot.items, True
+            items = [] if slot.closed else slot.items  # Those of a reclaimed one are queued again.
+            slot.closed = True
         fail([item for item in items if not item.settled], error)
         wake(items)  # It may have given them their outcomes, and not yet told them.
         self.recover([])
@@ -343,7 +354,7 @@ class Scheduler:
 
     def _update_vacancy(self, slot: Slot | None) -> None:
         """``slot`` has begun a batch or closed, so it is not the collector any more."""
-        self._estimate = None
+        self._estimate = self.refused = None
         if self._collector is slot:
             self._collector = None
         self._vacant = self._collector is None and len(self._slots) < self.batching.max_in_flight
@@ -379,6 +390,8 @@ class Scheduler:
             needed += free - now
         late = now + (needed * self._margin if crowded else needed) - deadline
         if needed and late > 0:
+            if len(items) == 1:
+                self.refused = (first.rows, first.lane), now, deadline + late - now
             return "deadline", late
         if needed and crowded and self._probe is None and not queue.ranked:
             self._probe = items[-1], needed
