@@ -533,7 +533,8 @@ def test_a_bad_value_is_refused_with_the_rest_of_its_label(rig, bad):
 
 
 @pytest.mark.parametrize(
-    "name", ["abs_error", "RMSE", "log-losses", "outputTokens", "false_alarms"]
+    "name",
+    ["abs_error", "RMSE", "log-losses", "outputTokens", "hallucination_score", "fpr"],
 )
 def test_a_name_that_reads_as_a_cost_needs_its_direction(name):
     with pytest.raises(ConfigError, match="better='lower'"):
@@ -541,3 +542,12 @@ def test_a_name_that_reads_as_a_cost_needs_its_direction(name):
     meant = Metric(name, better="higher", relative_margin=0.1)
     assert from_plain(Metric, to_plain(meant)) == meant
     assert type(Metric("terror", margin=0.1).better) is str
+
+
+def test_a_name_that_says_nothing_of_its_direction_is_warned_of(caplog):
+    Metric("top5Accuracy", margin=0.1), Metric("f1", margin=0.1)
+    from_plain(Metric, to_plain(Metric("flagged", better="higher", margin=0.1)))
+    assert not caplog.messages
+    assert Metric("flagged", margin=0.1).better == "higher"
+    assert Metric("not_helpful", margin=0.1).better == "higher"
+    assert caplog.text.count("counts higher values as better") == 2

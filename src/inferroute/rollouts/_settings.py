@@ -25,6 +25,7 @@ from inferroute._values._options import (
 )
 from inferroute.errors import ConfigError
 from inferroute.events.monitoring._variables import Variable
+from inferroute.rollouts._directions import check_higher_is_meant
 
 MAX_STEPS = 50
 MAX_WATCHES = 20
@@ -42,10 +43,6 @@ MEASURED = ("duration", "time_to_first_chunk")
 METRIC_NAME_RULE = (
     "a metric's name is up to 100 letters, digits, '_' and '-', and is neither 'errors' nor "
     "'receipt'"
-)
-_COST = re.compile(
-    r"(?<![a-z])(err|error|loss|logloss|mae|mape|mse|rmse|brier|wer|perplexity|toxicity|cost|price"
-    r"|token|latency|complaint|failure|false)(e?s)?(?![a-z])"
 )
 _METRIC_NAME = re.compile(r"[\w-]{1,100}")
 
@@ -273,12 +270,7 @@ class Metric:
                 "relative_margin, for values from 0 up"
             )
         if isinstance(self.better, Assumed):
-            words = re.sub("(?<=[a-z])(?=[A-Z])", "_", self.name).lower()
-            if _COST.search(words):
-                raise ConfigError(
-                    f"{where} reads as a cost, but by default higher is better; give "
-                    "better='lower', or better='higher' if you mean that"
-                )
+            check_higher_is_meant(self.name)
             object.__setattr__(self, "better", "higher")
         if self.better == "higher" and (self.relative_margin or 0) >= 1:
             raise ConfigError(
