@@ -15,6 +15,7 @@ from inferroute._keywords import (
     signature_of,
 )
 from inferroute._runtime._clock import SYSTEM_CLOCK, Clock
+from inferroute._runtime._process import log
 from inferroute._values._docstrings import explain_as
 from inferroute._values._names import check_name, check_number
 from inferroute._values._options import pop_options
@@ -41,6 +42,7 @@ from inferroute.routing._loads import LOAD_SECONDS
 from inferroute.routing._request import choose
 from inferroute.routing._specs import Latest, Rule, Weights, names_only_others
 from inferroute.routing._table import Table
+from inferroute.routing._traffic import Scope, Traffic
 
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
@@ -381,8 +383,8 @@ class Router(Dispatcher):
 
         The versions that lose their traffic are marked as rejected, so that start-up code which
         runs again cannot bring them back. After any rollback, including a rollout's own, going
-        further back takes ``to``, so repeating the call changes nothing. If the store is down, the
-        rollback takes effect in this process at once, and reaches the store later.
+        further back takes ``to``, so repeating the call only logs a warning. If the store is down,
+        the rollback takes effect in this process at once, and reaches the store later.
 
         Args:
             endpoint: The endpoint's name.
@@ -393,12 +395,17 @@ class Router(Dispatcher):
             NotFoundError: There is no such endpoint, or the version to return to has been removed.
             ConfigError: The endpoint has no version of its own to return to.
         """
-        self._control.command(
-            endpoint,
-            "rollback",
-            lambda traffic, scope: _changes.rollback(traffic, scope, to),
-            reason=reason,
-        )
+        changed = to is not None
+
+        def change(traffic: Traffic, scope: Scope) -> Traffic:
+            nonlocal changed
+            after = _changes.rollback(traffic, scope, to)
+            changed |= after != traffic
+            return after
+
+        self._control.command(endpoint, "rollback", change, reason=reason)
+        if not changed:
+            log.warning("%r has nothing to roll back; to go further, name a version", endpoint)
 
     def history(self, endpoint: str | None = None) -> list[Revision]:
         """List who changed the routing, what they changed and when.

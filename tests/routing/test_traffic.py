@@ -239,11 +239,12 @@ def test_rollback_ends_a_split_and_repeating_it_changes_nothing(three):
     assert [each.rejected for each in three.endpoint("m").versions.values()] == [False, True, True]
 
 
-def test_rollback_undoes_the_last_promotion_only(three):
+def test_rollback_undoes_the_last_promotion_only(three, caplog):
     for version in "233":
         three.promote("m", version)
-    for _ in range(2):
+    for repeated in (False, True):
         three.rollback("m")
+        assert ("nothing to roll back" in caplog.text) is repeated
         assert three.endpoint("m").stable == "2"
 
 
