@@ -25,12 +25,14 @@ test-core: $(UV)
 	UV_PROJECT_ENVIRONMENT=.cache/envs/core $(UV) run --python $(PYTHON) --locked --exact \
 		--no-default-groups --group core-test pytest --core $(PYTEST_FLAGS)
 
-# The same, on the oldest versions of the core's dependencies that pyproject.toml allows.
+# The same, on the oldest versions of the core's dependencies that pyproject.toml allows. It leaves
+# out the slowest tests of signals and processes, which the other two targets run.
 test-lowest: $(UV)
 	$(UV) venv --quiet --clear --python $(PYTHON) .cache/envs/lowest
 	$(UV) pip install --quiet --python .cache/envs/lowest --resolution lowest-direct \
 		--editable . --group core-test
-	.cache/envs/lowest/bin/pytest --core $(PYTEST_FLAGS)
+	.cache/envs/lowest/bin/pytest --core $(PYTEST_FLAGS) --ignore tests/hosts/test_interrupts.py \
+		--ignore tests/compat/test_two_releases.py --ignore tests/rollouts/test_processes.py
 
 lint: $(UV)
 	$(RUN) ruff check
