@@ -1,12 +1,14 @@
 """Refusing at the door, and what the batcher learns in order to do so."""
 
+import threading
+
 import pytest
 
 from inferroute import Batching
 from inferroute.backends.batching._forecast import Forecast
 from inferroute.errors import OverloadedError
 from inferroute.events import RequestRefused
-from tests.support.batching import LONG, outcomes
+from tests.support.batching import LONG, outcomes, until
 
 
 async def teach(rig, seconds, payload, times=3):
@@ -63,6 +65,43 @@ async def test_a_refusal_is_repeated_only_while_it_holds(rig):
         later = await rig.queue([9], timeout=4 * LONG)
     assert await outcomes([urgent, later]) == [[8], [9]]
     assert len({event.request_id for event in rig.events(RequestRefused)}) == 3
+
+
+@pytest.mark.parametrize("rows", [[3], [3, 3]], ids=["same batch", "next batch"])
+async def test_a_refusal_is_not_repeated_while_the_model_waits_for_a_batch_to_fill(rig, rows):
+    rig.serve(batching=Batching(max_size=4, max_wait=100 * LONG))
+    await teach(rig, LONG, [0] * 4)
+    with rig.model.hold():
+        running = rig.send([1] * 4)
+        await until(lambda: [1] * 4 in rig.batches)
+        waiting = await rig.queue([2] * 3)
+        with pytest.raises(OverloadedError):
+            await rig.ask(rows, timeout=1.5 * LONG)
+    await running
+    await until(lambda: rig.pipeline.batcher._scheduler._collector)
+    later = rig.send(rows, timeout=1.5 * LONG)
+    await until(lambda: later.done() or waiting.done())
+    rig.pipeline.drain()
+    assert await outcomes([waiting, later]) == [[2] * 3, rows]
+
+
+async def test_a_refusal_is_not_repeated_to_a_caller_just_answered(task_rig, monkeypatch):
+    def held_up(*arguments):  # As a thread is, once it has woken an event loop.
+        go_on.wait(30)
+        return next_batch(*arguments)
+
+    rig, go_on = task_rig, threading.Event()
+    rig.serve(batching=Batching())
+    await teach(rig, LONG, [0])
+    scheduler = rig.pipeline.batcher._scheduler
+    next_batch = scheduler.next
+    async with rig.busy():
+        with pytest.raises(OverloadedError):
+            await rig.ask([1], timeout=1.5 * LONG)
+        monkeypatch.setattr(scheduler, "next", held_up)
+    later = await rig.queue([2], timeout=1.5 * LONG)
+    go_on.set()
+    assert await outcomes([later]) == [[2]]
 
 
 @pytest.mark.parametrize("slow_calls", [1, 5])

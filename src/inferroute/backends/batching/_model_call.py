@@ -123,7 +123,7 @@ class ModelCall:
         for item, call in self._traced:
             if call.timings is not None and not item.settled:
                 call.timings += [("queue", item.queued, started), ("model", started, ended)]
-        slot.answering = self._whole
+        slot.answering, scheduler.refused = self._whole, None
         if error is not None:
             fail(items, error)
             return

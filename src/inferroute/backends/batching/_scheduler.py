@@ -82,7 +82,7 @@ class Scheduler:
         self._estimate: tuple[object, float, float, bool] | None = None  # The last one, reused.
         self.refused: tuple[tuple[int, Hashable], float, float] | None = None
         """The rows and lane, time and forecast wait of the last request that would have been late,
-        until anything leaves the queue."""
+        until a batch ends or anything leaves the queue."""
         self._slots: list[Slot] = []
         # The one slot that is starting, or waiting for a batch.
         self._collector: Slot | None = None
@@ -342,6 +342,7 @@ class Scheduler:
             self._margin = max(_LEAST_MARGIN, wanted, self._margin * _MARGIN_DECAY)
             self._probe = None
         slot.items, slot.typical, slot.answering = [], False, False
+        self._estimate = self.refused = None  # Both counted on this batch's time.
         return now
 
     def _close(self, slot: Slot) -> None:
