@@ -551,3 +551,12 @@ def test_a_name_that_says_nothing_of_its_direction_is_warned_of(caplog):
     assert Metric("flagged", margin=0.1).better == "higher"
     assert Metric("not_helpful", margin=0.1).better == "higher"
     assert caplog.text.count("counts higher values as better") == 2
+
+
+@pytest.mark.parametrize("name", ["risk_score", "negative_rating", "gave_up", "timeToClick"])
+def test_one_word_of_a_gain_does_not_vouch_for_a_whole_name(name, caplog):
+    for gain in ("f1_score", "recall_at_10", "click_rate", "thumbs_up"):
+        Metric(gain, margin=0.1)
+    assert not caplog.messages
+    Metric(name, margin=0.1)
+    assert "counts higher values as better" in caplog.text

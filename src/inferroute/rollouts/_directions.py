@@ -24,16 +24,20 @@ _GOOD = """
     faithfulness grounded satisfaction rating reward like upvote up click ctr conversion purchase
     revenue profit retention engagement
 """
+_NEUTRAL = "at average avg exact is k macro mean micro rate roc thumb top"
 
 
 def check_higher_is_meant(name: str) -> None:
-    """Refuse a name that reads as a cost, and warn of one that says nothing either way."""
-    if _has_word(name, _BAD):
+    """Refuse a name that reads as a cost, and warn of one that may be anything but a gain."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    if _any_of(_BAD).search(spaced):
         raise ConfigError(
             f"metric {name!r} reads as a cost, but by default higher is better; give "
             "better='lower', or better='higher' if you mean that"
         )
-    if not _has_word(name, _GOOD) or _has_word(name, "no non not"):
+    rest, gains = _any_of(_GOOD).subn("", spaced)
+    # Any other word may turn a gain round, as in risk_score or not_helpful.
+    if not gains or any(map(str.isalpha, _any_of(_NEUTRAL).sub("", rest))):
         log.warning(
             "metric %r counts higher values as better; give better='lower' if they are worse, or "
             "better='higher' to confirm",
@@ -41,6 +45,5 @@ def check_higher_is_meant(name: str) -> None:
         )
 
 
-def _has_word(name: str, words: str) -> bool:
-    spaced = re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower()
-    return bool(re.search(rf"(?<![a-z])({'|'.join(words.split())})(e?s)?(?![a-z])", spaced))
+def _any_of(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({'|'.join(words.split())})(e?s)?(?![a-z])")
