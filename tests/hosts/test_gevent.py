@@ -149,3 +149,29 @@ with Router() as router:
 
 def test_async_models_answer_after_an_exception_in_a_greenlet_switch():
     subprocess.run([sys.executable, "-c", INTERRUPTED_SWITCH], check=True, timeout=PATIENCE)
+
+
+INTERRUPTED_LEAVING = """
+from gevent import monkey
+monkey.patch_all()
+import asyncio, greenlet
+from inferroute import Router
+
+def interrupt(*_):
+    raise InterruptedError
+
+async def model(interrupted):
+    if interrupted:
+        greenlet.settrace(interrupt)
+    await asyncio.sleep(0.01)
+
+with Router() as router:
+    router.add("m", model)
+    for interrupted in (False, True, False):
+        router.infer("m", interrupted, timeout=10)
+    asyncio.run(model(False))
+"""
+
+
+def test_a_hosts_loop_runs_after_an_exception_in_a_switch_from_the_routers():
+    subprocess.run([sys.executable, "-c", INTERRUPTED_LEAVING], check=True, timeout=PATIENCE)

@@ -73,9 +73,10 @@ class _GreenletLoop(asyncio.SelectorEventLoop):
         if os.getpid() != self._pid:
             # A greenlet outlives a fork. Here it would take the parent's wake-ups and replies.
             threading.Event().wait()
-        if asyncio._get_running_loop() is not self:
+        if (greenlet := sys.modules["greenlet"]).gettrace() is None:
             # greenlet drops a trace function in which anything raises, such as a signal handler.
-            _follow_switches(greenlet := sys.modules["greenlet"])
+            _follow_switches(greenlet)
+        if asyncio._get_running_loop() is not self:
             _set_aside[greenlet.getcurrent()] = _swap(self, hooks, None)
         return ready
 
