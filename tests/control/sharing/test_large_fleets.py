@@ -6,6 +6,7 @@ import random
 import pytest
 
 from inferroute.control import MemoryStore
+from inferroute.control.sharing import _worker_registry
 from inferroute.control.sharing._worker_registry import SMALL_FLEET, WorkerRegistry, vanished_since
 from inferroute.control.sharing._worker_reports import WorkerReport
 from inferroute.control.state._manifest import ManifestEntry
@@ -133,14 +134,15 @@ def test_a_worker_that_was_only_held_up_has_not_vanished():
     assert site.vanished() == 0
 
 
-@pytest.mark.parametrize(("slowdown", "counted"), [(1, 0), (2, 1)])
-def test_a_worker_may_have_lived_until_its_next_report_was_due(monkeypatch, slowdown, counted):
-    monkeypatch.setattr(WorkerRegistry, "slowdown", slowdown)
+@pytest.mark.parametrize(("full_pace", "counted"), [(LARGE, 0), (LARGE // 3, 1)])
+def test_a_worker_may_have_died_at_any_time_until_its_next_report(monkeypatch, full_pace, counted):
+    monkeypatch.setattr(_worker_registry, "_FULL_PACE", full_pace)
     site = Site(LARGE)
     site.workers.pop()
-    rollout_began = site.clock.time() + 3
+    last_report = site.clock.time()
     site.run(16)
-    assert len(vanished_since(site.store, "default", rollout_began)) == counted
+    # The time itself is not moved, or a rollout that ended a moment later would not count it.
+    assert vanished_since(site.store, "default", last_report + 3) == [last_report] * counted
 
 
 def test_a_census_deletes_no_marker_that_a_new_worker_has_just_taken_up():

@@ -85,7 +85,7 @@ class WorkerRegistry:
     @property
     def slowdown(self) -> float:
         """How many times less often to poll and report, which are most of a store's calls."""
-        return min(max(1.0, self.size / _FULL_PACE), _SLOWEST)
+        return _slowdown(self.size)
 
     def read_all(self) -> None:
         """Read every report, and write nothing."""
@@ -300,8 +300,7 @@ class WorkerRegistry:
     def _vanishings(self, dead: Mapping[str, str | None]) -> dict[str, str | None]:
         """The changes that note these workers' last reports, and forget the oldest such notes."""
         reports = filter(None, (_parse(key, text or "") for key, text in dead.items()))
-        unseen = REPORT_SECONDS * (self.slowdown - 1)  # Readers allow only for the usual pace.
-        if not (new := {_VANISHED + each.id: each.seen + unseen for each in reports}):
+        if not (new := {_VANISHED + each.id: each.seen for each in reports}):
             return {}
         times = _last_seen(self._store, self._space) | new
         oldest = sorted(times, key=times.__getitem__)[:-_VANISHED_KEPT]
@@ -310,8 +309,15 @@ class WorkerRegistry:
 
 def vanished_since(store: Store, router: str, since: float) -> list[float]:
     """When each worker last reported that has stopped since, without closing or coming back."""
-    times = _last_seen(store, _space(router)).values()
-    return [seen for seen in times if seen >= since - REPORT_SECONDS]
+    if not (times := _last_seen(store, space := _space(router)).values()):
+        return []
+    summary = WorkerSummary.from_text(store.read(space, [_SUMMARY]).get(_SUMMARY))
+    pause = REPORT_SECONDS * _slowdown(summary.workers)  # It may have lived so long after a report.
+    return [seen for seen in times if seen >= since - pause]
+
+
+def _slowdown(workers: int) -> float:
+    return min(max(1.0, workers / _FULL_PACE), _SLOWEST)
 
 
 def _last_seen(store: Store, space: str) -> dict[str, float]:
