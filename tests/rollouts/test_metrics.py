@@ -560,3 +560,10 @@ def test_one_word_of_a_gain_does_not_vouch_for_a_whole_name(name, caplog):
     assert not caplog.messages
     Metric(name, margin=0.1)
     assert "counts higher values as better" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["duration", "time_to_first_chunk"])
+def test_a_built_in_time_is_refused_with_no_advice_to_confirm_higher(name, caplog):
+    with pytest.raises(ConfigError, match="is a time"):
+        Metric(name, relative_margin=0.1)
+    assert not caplog.messages

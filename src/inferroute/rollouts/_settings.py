@@ -270,7 +270,8 @@ class Metric:
                 "relative_margin, for values from 0 up"
             )
         if isinstance(self.better, Assumed):
-            check_higher_is_meant(self.name)
+            if self.name not in MEASURED:
+                check_higher_is_meant(self.name)
             object.__setattr__(self, "better", "higher")
         if self.better == "higher" and (self.relative_margin or 0) >= 1:
             raise ConfigError(
