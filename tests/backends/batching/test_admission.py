@@ -1,6 +1,7 @@
 """Refusing at the door, and what the batcher learns in order to do so."""
 
 import threading
+import time
 
 import pytest
 
@@ -148,3 +149,19 @@ async def test_an_unbatched_request_needs_time_for_its_own_call_too(rig):
             await rig.ask([1], timeout=1.5 * LONG)
         patient = await rig.queue([2], timeout=3 * LONG)
     assert (await patient).value == [2]
+
+
+async def test_on_a_fake_clock_later_batches_cannot_make_an_answer_late(rig, monkeypatch):
+    rig.serve(batching=Batching(max_size=1))
+    workers = rig.router._table.workers
+    submit = workers.submit
+
+    def slow_to_start(work):
+        submit(lambda: (time.sleep(0.05), work()))
+
+    async with rig.busy():
+        requests = [await rig.queue([0], timeout=50)]
+        requests += [await rig.queue([n]) for n in range(1, 10)]
+        rig.model.latency = 10
+        monkeypatch.setattr(workers, "submit", slow_to_start)
+    assert await outcomes(requests) == [[n] for n in range(10)]

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Mapping
 from typing import Any
 
+from inferroute._runtime._clock import SYSTEM_CLOCK
 from inferroute.backends._call import Call, Running, current
 from inferroute.backends._statuses import classed
 from inferroute.backends.batching._containers import NotRowsError, cut, is_flat, join, measure
@@ -135,12 +136,14 @@ class ModelCall:
             batch.answered = True
         # Waking a loop gives it the GIL, and the model would stand idle while the loop serves these
         # callers. So with a full batch waiting, another thread wakes them once that has begun.
+        # A fake clock could pass their deadlines before that thread runs.
         if (
             on_thread
             and ended - started > _SLOW_MODEL_SECONDS
             and scheduler.queue.lanes
             and scheduler.queue.total_load >= 1
             and len(items) == len(slot.items)
+            and handle.clock is SYSTEM_CLOCK
         ):
             with contextlib.suppress(RuntimeError):
                 handle.workers.submit(lambda: wake(items))
