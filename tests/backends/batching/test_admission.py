@@ -5,10 +5,11 @@ import time
 
 import pytest
 
-from inferroute import Batching
+from inferroute import Batching, Router
 from inferroute.backends.batching._forecast import Forecast
 from inferroute.errors import OverloadedError
 from inferroute.events import RequestRefused
+from inferroute.testing import FakeBackend
 from tests.support.batching import LONG, outcomes, until
 
 
@@ -165,3 +166,10 @@ async def test_on_a_fake_clock_later_batches_cannot_make_an_answer_late(rig, mon
         rig.model.latency = 10
         monkeypatch.setattr(workers, "submit", slow_to_start)
     assert await outcomes(requests) == [[n] for n in range(10)]
+
+
+async def test_callers_of_a_slow_model_are_woken_while_full_batches_wait():
+    async with Router() as router:
+        router.add("m", FakeBackend(latency=0.005), batching=Batching(max_size=2))
+        requests = [router.ainfer("m", [n], timeout=30) for n in range(20)]
+        assert await outcomes(requests) == [[n] for n in range(20)]
