@@ -125,13 +125,19 @@ def test_a_priority_is_a_whole_number(inferroute_router, priority):
 )
 async def test_mixed_priorities_sizes_and_cancellations_leave_nothing_behind(options):
     rig, rng, sent = Rig(), random.Random(0), []
-    rig.serve(max_queue=12, **options)
-    for _ in range(600):
-        payload = [rng.randint(1, 99) for _ in range(rng.choice([1, 1, 2, 9]))]
-        sent.append((payload, rig.send(payload, priority=rng.randint(-2, 2))))
-        if rng.random() < 0.2:
-            rng.choice(sent[-20:])[1].cancel()
-        await asyncio.sleep(rng.choice([0] * 15 + [0.002]))
+    model = rig.serve(max_queue=12, **options)
+
+    async def send_many(count):
+        for _ in range(count):
+            payload = [rng.randint(1, 99) for _ in range(rng.choice([1, 1, 2, 9]))]
+            sent.append((payload, rig.send(payload, priority=rng.randint(-2, 2))))
+            if rng.random() < 0.2:
+                rng.choice(sent[-20:])[1].cancel()
+            await asyncio.sleep(rng.choice([0] * 15 + [0.002]))
+
+    with model.hold():  # So the queue fills, however fast the machine is.
+        await send_many(60)
+    await send_many(540)
     ended = await asyncio.wait_for(outcomes([request for _, request in sent]), 60)
     for (payload, _), outcome in zip(sent, ended, strict=True):
         assert outcome == payload or isinstance(outcome, OverloadedError | asyncio.CancelledError)
