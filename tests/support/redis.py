@@ -22,6 +22,8 @@ def free_port():
     while True:
         port = 12_000 + next(_ports) % 20_000
         with contextlib.suppress(OSError), socket.socket() as probe:
+            # A child that another thread forks now keeps the probe, which must not block the port.
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind(("127.0.0.1", port))
             return port
 
@@ -46,12 +48,13 @@ class RedisServer:
         command += ["--repl-diskless-sync-delay", "0"]
         if self.password:
             command += ["--requirepass", self.password, "--masterauth", self.password]
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+        with (log := self.folder / "redis.log").open("wb") as output:
+            self.process = subprocess.Popen(command, stdout=output)
         deadline = time.monotonic() + 30
         while not self._answers():
             if self.process.poll() is not None or time.monotonic() > deadline:
                 self.kill()
-                raise RuntimeError(f"redis-server did not start on port {self.port}")
+                raise RuntimeError(f"redis-server did not start:\n{log.read_text()}")
             time.sleep(0.01)
         return self
 
